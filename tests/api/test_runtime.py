@@ -60,9 +60,17 @@ def test_cpu_tensors_go_to_torch_in_silence(picky):
     assert picky.ran == ["torch"]
 
 
+def test_nvidias_driver_needs_no_c_compiler(picky, monkeypatch):
+    monkeypatch.delenv("CC")
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setitem(sys.modules, "onchip.tile.nvidia", types.SimpleNamespace(drives=lambda device: True))
+    assert choice.choose(on_a_gpu(), "forward").name == "hopper"
+
+
 def test_falling_back_on_a_gpu_warns_once_and_says_why(picky, monkeypatch):
     monkeypatch.delenv("CC")
     monkeypatch.setenv("PATH", "")
+    monkeypatch.setitem(sys.modules, "onchip.tile.nvidia", types.SimpleNamespace(drives=lambda device: False))
     with pytest.warns(UserWarning, match="needs a C compiler") as caught:
         assert {choice.choose(on_a_gpu(length), "forward").name for length in (4, 5)} == {"torch"}
     assert len(caught) == 1

@@ -65,7 +65,7 @@ def serve(backend, dtype, dim, queries, *, stored=None, value_dim=None):
 def hopper_cases(b, capability):
     yield "dim 64", lambda: train(b, BRAIN, 64)
     yield "dim 64, long", lambda: train(b, BRAIN, 64, length=2048)
-    yield "dim 96", lambda: train(b, HALF, 96, backward=False)  # whose backward tiles are those of 128
+    yield "dim 96", lambda: train(b, HALF, 96)
     yield "dim 128", lambda: train(b, HALF, 128)
     yield "dim 64, a score function", lambda: train(b, HALF, 64, softcap=30.0)
     yield "dim 128, every option", lambda: train(b, BRAIN, 128, every_option=True)

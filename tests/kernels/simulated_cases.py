@@ -27,6 +27,17 @@ def test_three_warpgroups_and_a_whole_head_group_in_one_block(monkeypatch):
     check(TARGET, *TARGET.qkv(70, 130, batch=2, heads=4, kv_heads=2))
 
 
+def test_scores_that_outgrow_the_running_maximum():
+    q, k, v = TARGET.qkv(70, 520, batch=1, heads=1, kv_heads=1)
+    k[..., 0], q[:, ::3, :, 0] = torch.arange(520)[:, None] // 200, -120
+    check(TARGET, q, k, v, backward=False)
+
+
+def test_blocks_of_keys_that_walk_both_ways_and_stage_their_gradients(monkeypatch):
+    monkeypatch.setattr("onchip.backends.hopper.routes._FEW_BLOCKS", 1)
+    check(TARGET, *TARGET.qkv(70, 1030, batch=1, heads=2, kv_heads=1, dim=88))
+
+
 def test_packed_with_a_mask_and_nan_in_unowned_rows():
     q, k, v = (x[0] for x in TARGET.qkv(210, 310, batch=1, heads=2, kv_heads=1))
     q[200:] = k[300:] = v[300:] = math.nan

@@ -7,7 +7,7 @@ import torch
 from support.accuracy import assert_identical
 from support.check import check, front_door, run
 from support.options import learned
-from support.targets import TORCH, TRITON, at_full_speed, every_backend, gpu_kernels, on
+from support.targets import HOPPER, TORCH, TRITON, TRITON_ON_GPU, at_full_speed, every_backend, gpu_kernels, on, variant
 
 
 @every_backend
@@ -53,6 +53,19 @@ def test_very_low_scores_are_not_taken_for_hidden(target, level):
     check(target, q, k, v)
     q[..., 1:] = 0  # equal scores, where the plain formula is a sharp yardstick in any dtype
     check(target, q, k, v, backward=False)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@on(TORCH, TRITON_ON_GPU, HOPPER, variant(HOPPER, torch.float16))
+def test_scores_that_climb_and_fall_along_the_keys(target, dim):
+    """From one tile to the next, a row's maximum moves by anything from nothing to far beyond the exponent's range."""
+    q, k, v = target.qkv(1100, 1100, batch=1, heads=2, kv_heads=1, dim=dim)
+    before = front_door(target)(q, k * (torch.arange(dim, device=k.device) > 0), v)[0]
+    k[..., 0] = torch.arange(1100, device=k.device)[:, None] // 100
+    q[:, :, 0, 0] = torch.logspace(0, 3.3, 1100, device=q.device) * torch.randn(1100, device=q.device).sign()
+    q[:, ::5, :, 0] = 0
+    assert_identical("the rows that stay level", check(target, q, k, v)["out"][:, ::5], before[:, ::5])
+    check(target, q, k, v, window=(500, 100), backward=False)
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.5])

@@ -39,11 +39,20 @@ def test_no_races(target, dim, deterministic):
         check(target, *qkv, causal=True, deterministic=True)
 
 
-@pytest.mark.parametrize(("length", "dim"), [(2100, 64), (1100, 96), (1100, 192), (1100, 256)])
+@pytest.mark.parametrize(("length", "dim"), [(2100, 64), (2100, 96), (1100, 192), (1100, 256)])
 @on(HOPPER)
 def test_no_races_in_the_other_tile_shapes(target, length, dim):
     qkv = target.qkv(length, length, heads=16, kv_heads=8, dim=dim)
     assert_repeats(target, qkv, 50, causal=True, deterministic=dim > 128)
+    check(target, *qkv, causal=True)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@on(HOPPER)
+def test_no_races_in_a_window_with_keys_that_no_query_sees(target, dim):
+    qkv = target.qkv(1500, 2300, heads=32, kv_heads=8, dim=dim)
+    assert_repeats(target, qkv, 20, window=(300, 0), deterministic=False)
+    check(target, *qkv, window=(300, 0))
 
 
 @at_full_speed

@@ -17,10 +17,10 @@ kernels = on(TRITON, HOPPER)
 
 @pytest.fixture
 def replays(monkeypatch):
-    from onchip.tile.replay import _Recording
+    from onchip.tile.recording import Recording
 
-    calls, replay = [], _Recording.replay
-    monkeypatch.setattr(_Recording, "replay", lambda *args: calls.append(None) or replay(*args))
+    calls, replay = [], Recording.replay
+    monkeypatch.setattr(Recording, "replay", lambda *args: calls.append(None) or replay(*args))
     monkeypatch.setattr("onchip.tile.replay._KEPT", 2**20)  # or earlier tests would decide when all are dropped
     return calls
 
@@ -74,3 +74,31 @@ def test_threads_and_streams_share_a_recording(target):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(repeat, range(4)))
+
+
+@on(HOPPER)
+def test_the_driver_and_tritons_launcher_agree(target, monkeypatch):
+    from onchip.tile import launch, nvidia
+
+    def refuse(*args):
+        raise nvidia.UnknownConvention
+
+    qkv, results = target.qkv(333, 333), []
+    for kind in nvidia.Kernel, launch._Indirect:
+        monkeypatch.setattr(launch, "_kernels", {})
+        results.append(check(target, *qkv, d_out=qkv[0], causal=True))
+        assert {type(kernel) for kernel in launch._kernels.values()} == {kind}
+        monkeypatch.setattr(nvidia, "Kernel", refuse)
+    for name in ("out", "d_k", "d_v"):
+        assert_identical(name, results[1][name], results[0][name])
+
+
+@gpu_kernels
+def test_a_replay_needs_no_more_memory(target):
+    qkv, peaks = [x.requires_grad_() for x in target.qkv(777, 777)], []
+    out = onchip.attention(*qkv, backend=target.backend)
+    for _ in range(3):
+        torch.cuda.reset_peak_memory_stats()
+        torch.autograd.grad(out, qkv, out, retain_graph=True)
+        peaks.append(torch.cuda.memory_stats()["requested_bytes.all.peak"])
+    assert max(peaks[1:]) <= peaks[0]

@@ -2,8 +2,8 @@
 
 It models shared memory (which starts as NaN), barrier phases, TMA bounds and address wrap-around,
 and the order of asynchronous products. Partitions are interleaved at random at every barrier, so it
-finds deadlocks, and stages that are overwritten while a product still reads them. It knows nothing
-of layouts, warps or proxy fences: only a GPU tests those.
+finds deadlocks, and stages that are overwritten while a product or a store still reads them. It
+knows nothing of layouts, warps or proxy fences: only a GPU tests those.
 """
 
 import ctypes
@@ -112,9 +112,12 @@ class Buffer:
     def allocate(cls, dtype, shape, layout):
         if dtype == tl.int64:  # holds barriers
             return cls(np.empty(numbers(shape), object), dtype)
-        return cls(
-            np.full(numbers(shape), np.nan if dtype.is_floating() else -7, interpreter._get_np_dtype(dtype)), dtype
-        )
+        *outer, rows, columns = [1, *numbers(shape)]
+        blank = np.nan if dtype.is_floating() else -7
+        data = np.full(
+            (*outer, columns, rows), blank, interpreter._get_np_dtype(dtype)
+        )  # so that a strip is contiguous
+        return cls(data.swapaxes(-1, -2)[0], dtype)
 
     def index(self, at):
         assert 0 <= number(at) < len(self.data)
@@ -130,6 +133,10 @@ class Buffer:
     def reinterpret(self, dtype, shape, layout, _semantic=None):
         """A swizzled tile is stored as strips of columns, one after another."""
         _, rows, columns = numbers(shape)
+        if columns > 64:  # half as many rows, in the memory of one strip
+            return Buffer(
+                _Pieces([x.T.reshape(rows, columns) for tile in self.data for x in np.hsplit(tile, 2)]), dtype
+            )
         strips = [strip for tile in self.data for strip in np.hsplit(tile, tile.shape[1] // columns)]
         return Buffer(_Pieces([x for strip in strips for x in np.vsplit(strip, len(strip) // rows)]), dtype)
 
@@ -179,9 +186,23 @@ def tma_load(source, corner, barrier, target):
 def tma_write(add):
     def write(target, corner, source):
         memory, offsets, inside = target.reach(corner, source)
-        memory[offsets] = source.data[inside] + (memory[offsets] if add else 0)
+
+        def land():
+            memory[offsets] = source.data[inside] + (memory[offsets] if add else 0)
+
+        unwritten.setdefault(scheduler.running, []).append(land)
 
     return write
+
+
+unwritten = {}
+
+
+def wait_for_writes(outstanding):
+    """Shared memory is read as late as the kernel allows."""
+    queue = unwritten.get(scheduler.running, [])
+    while len(queue) > number(outstanding):
+        queue.pop(0)()
 
 
 class Product:
@@ -215,20 +236,25 @@ def inline_asm(text, constraints, args, dtype, is_pure, pack, _semantic=None):
         return tensor((low | high << 16).view(np.int32), tl.int32)
     if "mul.f32" in text:
         return args[0] * args[1]
-    if turn := re.match(r"bar\.(sync|arrive) \D*(\d+)", text):
+    if "setp.gt" in text:  # the first half of a vote
+        votes[scheduler.running] = bool((args[0] > args[1]).handle.data.any())
+    elif "bar.red" in text:
+        return tl.cast(int(votes.pop(scheduler.running)), tl.int32)
+    elif turn := re.search(r"bar\.(sync|arrive) \D*(\d+)", text):
         barrier = barriers.setdefault(turn[2], Barrier(2))
         phase = barrier.phase
         barrier.update(arrivals=1)
         scheduler.until(lambda: turn[1] == "arrive" or barrier.phase > phase)
     else:
-        assert "wait_group" in text, text
+        wait_for_writes(re.search(r"wait_group \D*(\d+)", text)[1])
 
 
-barriers = {}
+barriers, votes = {}, {}
 
 
 def warp_specialize(partitions, warps, registers):
     scheduler.run(partitions)
+    assert not any(unwritten.values()), "a block ends before its shared memory has been read"
     barriers.clear()
     in_flight.clear()
 
@@ -289,12 +315,15 @@ def install():
         warpgroup_mma=Product,
         warpgroup_mma_wait=wait_for_products,
         tma=types.SimpleNamespace(
-            async_load=tma_load, async_store=tma_write(False), async_atomic_add=tma_write(True), store_wait=ignore
+            async_load=tma_load,
+            async_store=tma_write(False),
+            async_atomic_add=tma_write(True),
+            store_wait=wait_for_writes,
         ),
         mbarrier=types.SimpleNamespace(
             MBarrierLayout=Layout,
             init=lambda barrier, count: barrier.data.fill(Barrier(number(count))),
-            arrive=lambda barrier: barrier.data[0].update(arrivals=1),
+            arrive=lambda barrier, pred=True: barrier.data[0].update(arrivals=number(pred)),
             expect=lambda barrier, size: barrier.data[0].update(arrivals=1, expected=number(size)),
             wait=lambda barrier, parity: barrier.data[0].wait(parity),
         ),

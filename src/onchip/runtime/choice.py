@@ -8,6 +8,8 @@ import shutil
 import warnings
 from typing import cast
 
+import torch
+
 from onchip.spec.backend import Backend, Pass
 from onchip.spec.problem import Problem
 
@@ -27,20 +29,23 @@ def load(name: str) -> Backend:
 
 
 @functools.cache
-def _missing_tool(on_gpu: bool) -> str | None:
+def _missing_tool(device: torch.device) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed (pip install triton)"
-    if on_gpu and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+    if device.type not in _TRITON_DEVICES or os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"):
+        return None
+    from onchip.tile.nvidia import drives
+
+    if not drives(device):
         return "Triton needs a C compiler for its launchers and found none; install gcc or clang, or set CC"
     return None
 
 
 def declines(name: str, problem: Problem, stage: Pass) -> str | None:
     """Why the backend called `name` cannot run the pass, or None if it can."""
-    kind = problem.device.type
-    if name == "hopper" and kind != "cuda":
+    if name == "hopper" and problem.device.type != "cuda":
         return f"it needs an H100 or H200, and the tensors are on {problem.device}"
-    if name != "torch" and (missing := _missing_tool(kind in _TRITON_DEVICES)):
+    if name != "torch" and (missing := _missing_tool(problem.device)):
         return missing
     try:
         backend = load(name)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from onchip.tile import Value
-from onchip.tile.launch import ONE, Int8x, Wide, Wide8
+from onchip.tile.arguments import ONE, Int8x, Wide, Wide8
 
 
 class Table(NamedTuple):

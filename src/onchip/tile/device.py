@@ -29,14 +29,12 @@ ABSENT = {
 @functools.cache
 def _query(device: torch.device) -> Gpu:
     properties = torch.get_device_module(device).get_device_properties(device)
+    l2_bytes = getattr(properties, "L2_cache_size", 4 << 20)
+    if device.type == "cuda" and torch.version.hip is None:
+        capability = 10 * properties.major + properties.minor
+        return Gpu(capability, properties.multi_processor_count, properties.shared_memory_per_block_optin, l2_bytes)
     limits = driver.active.utils.get_device_properties(device.index or 0)
-    nvidia = device.type == "cuda" and torch.version.hip is None
-    return Gpu(
-        10 * properties.major + properties.minor if nvidia else 0,
-        limits["multiprocessor_count"],
-        limits["max_shared_mem"],
-        getattr(properties, "L2_cache_size", 4 << 20),
-    )
+    return Gpu(0, limits["multiprocessor_count"], limits["max_shared_mem"], l2_bytes)
 
 
 def gpu(device: torch.device) -> Gpu:

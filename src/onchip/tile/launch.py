@@ -2,7 +2,7 @@
 
 Triton's own launcher compiles again whenever an integer is 1 or a multiple of 16, which makes the
 set of kernels depend on the lengths, and its argument binder costs more than a small kernel runs
-for. Here an `int` is always a run-time int32, and what the compiler may assume is said by type.
+for. Here what the compiler may assume is said by type: see `arguments`.
 """
 
 import contextlib
@@ -17,44 +17,13 @@ import triton.language as tl
 from triton.runtime import driver
 from triton.runtime.errors import OutOfResources
 
+from onchip.tile import nvidia
+from onchip.tile.arguments import ELEMENT_TYPES, SCALARS, Descriptor, Grid, Repeat, map_tensors, rebuild, types_of
+
 Config = TypeVar("Config")
 Result = TypeVar("Result")
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
-
-
-class Wide(int):
-    """A run-time int64."""
-
-
-class Wide8(int):
-    """A run-time int64 that is a multiple of 8."""
-
-
-class Wide16(int):
-    """A run-time int64 that is a multiple of 16."""
-
-
-class Int8x(int):
-    """A run-time int32 that is a multiple of 8."""
-
-
-class Descriptor:
-    """A tensor as the TMA unit sees it. Holds what Triton's launcher reads, without its checks."""
-
-    __slots__ = ("base", "shape", "signature", "strides")
-    padding = "zero"
-    round_f32_to_tf32 = False
-
-    def __init__(self, base: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], signature: str) -> None:
-        self.base, self.shape, self.strides, self.signature = base, shape, strides, signature
-
-
-class Pointer:
-    """Stands for a tensor in a recorded launch. `data_ptr` is that tensor's own method, during a replay."""
-
-    __slots__ = ("data_ptr",)
-    data_ptr: Any
 
 
 class Options(NamedTuple):
@@ -63,17 +32,6 @@ class Options(NamedTuple):
     maxnreg: int | None = None
     early: bool = False  # may start before the kernel ahead has ended, so it must wait for it with griddepcontrol
 
-
-ELEMENT_TYPES = {
-    torch.bool: "u8", torch.uint8: "u8", torch.int8: "i8", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64",
-    torch.uint16: "u16", torch.uint32: "u32", torch.uint64: "u64",
-    torch.float8_e4m3fn: "fp8e4nv", torch.float8_e5m2: "fp8e5",
-    torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64",
-}  # fmt: skip
-_SCALARS = {int: ("i32", 1), float: ("fp32", 1), Wide: ("i64", 1), Wide8: ("i64", 8), Wide16: ("i64", 16)}
-_SCALARS[Int8x] = ("i32", 8)
-_SAID_BY_TYPE = frozenset([*_SCALARS, type(None)])
-ONE = tl.constexpr(1)
 
 _kernels: dict[tuple[Any, ...], Any] = {}
 _offline: list[tuple[Any, int, list[Any]]] = []
@@ -97,7 +55,7 @@ def compile_only(target: Any, smem_bytes: int) -> Iterator[list[Any]]:
 
 @contextlib.contextmanager
 def observed_by(observer: Callable[..., None]) -> Iterator[None]:
-    """Tells `observer(start, args)` of this thread's launches. `start(stream, args)` repeats one."""
+    """Tells `observer(prepare, args)` of this thread's launches. `prepare(args with slots)` gives a `Repeat`."""
     _observers[threading.get_ident()] = observer
     try:
         yield
@@ -107,30 +65,6 @@ def observed_by(observer: Callable[..., None]) -> Iterator[None]:
 
 def offline_target() -> Any:
     return _offline[-1][0] if _offline else None
-
-
-def _types(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """All about `args` that the compiled code depends on."""
-    kinds = tuple(map(type, args))
-    if _SAID_BY_TYPE.issuperset(kinds):
-        return kinds
-    key: list[Any] = list(kinds)
-    for arg, kind in zip(args, kinds, strict=True):
-        if kind in _SAID_BY_TYPE:
-            continue
-        if isinstance(arg, tuple):
-            key.append(_types(arg))
-        elif kind is Descriptor:
-            key.append(arg.signature)
-        elif hasattr(kind, "data_ptr"):
-            key.append((arg.dtype, arg.data_ptr() % 16 == 0))
-        else:
-            key.append(arg)
-    return tuple(key)
-
-
-def rebuild(like: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
-    return type(like)(*items) if hasattr(like, "_fields") else tuple(items)
 
 
 def _compile(kernel: Any, args: tuple[Any, ...], options: Options, target: Any) -> Any:
@@ -143,8 +77,8 @@ def _compile(kernel: Any, args: tuple[Any, ...], options: Options, target: Any) 
             return arg.signature
         if isinstance(arg, torch.Tensor):
             name, multiple = "*" + ELEMENT_TYPES[arg.dtype], 1 if arg.data_ptr() % 16 else 16
-        elif type(arg) in _SCALARS:
-            name, multiple = _SCALARS[type(arg)]
+        elif type(arg) in SCALARS:
+            name, multiple = SCALARS[type(arg)]
         else:
             constants[path] = arg.value if isinstance(arg, tl.constexpr) else arg
             return "constexpr"
@@ -168,8 +102,6 @@ def _compile(kernel: Any, args: tuple[Any, ...], options: Options, target: Any) 
 def _for_interpreter(arg: Any) -> Any:
     if isinstance(arg, tuple):
         return rebuild(arg, [_for_interpreter(item) for item in arg])
-    if isinstance(arg, Pointer):
-        arg = arg.data_ptr.__self__
     if isinstance(arg, bool):
         return tl.constexpr(arg)
     if isinstance(arg, torch.Tensor):
@@ -177,8 +109,41 @@ def _for_interpreter(arg: Any) -> Any:
     return int(arg) if isinstance(arg, int) else arg
 
 
+class _Indirect:
+    """Launches through Triton, with the methods of `nvidia.Kernel`."""
+
+    def __init__(self, kernel: Any) -> None:
+        self.kernel = kernel
+
+    def start(self, grid: Grid, args: tuple[Any, ...], stream: int) -> None:
+        kernel = self.kernel
+        if INTERPRETED:
+            with torch._C.DisableTorchFunction():  # the interpreter's own copies are no part of a pass
+                kernel[grid](*_for_interpreter(args))
+        else:
+            run = kernel.run  # loads the binary on first use, which sets `function`
+            run(*grid, 1, stream, kernel.function, kernel.packed_metadata, None, None, None, *args)
+
+    def prepare(self, grid: Grid, args: tuple[Any, ...]) -> Repeat:
+        return lambda stream, tensors: self.start(grid, map_tensors(args, lambda slot: slot.tensor(tensors)), stream)
+
+
+def _load(kernel: Any, device: torch.device, args: tuple[Any, ...], options: Options) -> nvidia.Kernel | _Indirect:
+    if INTERPRETED:
+        return _Indirect(kernel)
+    if not nvidia.drives(device):
+        return _Indirect(_compile(kernel, args, options, driver.active.get_current_target()))
+    binary = _compile(kernel, args, options, nvidia.target(device))
+    try:
+        return nvidia.Kernel(binary, device, args)
+    except nvidia.UnknownConvention:
+        return _Indirect(binary)
+
+
 @functools.cache
-def _current() -> tuple[Any, Any]:
+def _current(kind: str) -> tuple[Any, Any]:
+    if kind == "cuda":
+        return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
     return driver.active.get_current_device, driver.active.get_current_stream
 
 
@@ -186,22 +151,13 @@ def stream_if_current(device: torch.device) -> int | None:
     """The stream to launch on, unless `device` is not the current one or launches are only compiled."""
     if INTERPRETED or _offline:
         return None if _offline else 0
-    current_device, stream = _current()
-    return stream(device.index) if current_device() == device.index else None
+    current_device, stream = _current(device.type)
+    index = device.index
+    return stream(index) if current_device() == index else None
 
 
-def _interpret(kernel: Any, grid: tuple[int, int], stream: int, args: tuple[Any, ...]) -> None:
-    with torch._C.DisableTorchFunction():  # the interpreter's own copies are no part of a pass
-        kernel[grid](*_for_interpreter(args))
-
-
-def _start(binary: Any, grid: tuple[int, int], stream: int, args: tuple[Any, ...]) -> None:
-    run = binary.run  # loads the binary on first use, which sets `function`
-    run(*grid, 1, stream, binary.function, binary.packed_metadata, None, None, None, *args)
-
-
-def launch(kernel: Any, device: torch.device, grid: tuple[int, int], args: tuple[Any, ...], options: Options) -> None:
-    """Runs `kernel` on the current stream of `device`. A bool, None or other object is a constant."""
+def launch(kernel: Any, device: torch.device, grid: Grid, args: tuple[Any, ...], options: Options) -> None:
+    """Runs `kernel` on the current stream of `device`."""
     if _offline:
         target, smem_bytes, binaries = _offline[-1]
         binary = _compile(kernel, args, options, target)
@@ -213,15 +169,13 @@ def launch(kernel: Any, device: torch.device, grid: tuple[int, int], args: tuple
     if stream is None:
         with torch.accelerator.device_index(device.index):
             return launch(kernel, device, grid, args, options)
-    key = (id(kernel), device.index, options, _types(args))
-    binary = _kernels.get(key)
-    if binary is None:
-        binary = kernel if INTERPRETED else _compile(kernel, args, options, driver.active.get_current_target())
-        _kernels[key] = binary
-    start = functools.partial(_interpret if INTERPRETED else _start, binary, grid)
-    start(stream, args)
+    key = (id(kernel), device.index, options, types_of(args))
+    loaded = _kernels.get(key)
+    if loaded is None:
+        loaded = _kernels[key] = _load(kernel, device, args, options)
+    loaded.start(grid, args, stream)
     if observer := _observers.get(threading.get_ident()):
-        observer(start, args)
+        observer(functools.partial(loaded.prepare, grid), args)
 
 
 def first_that_fits(configs: tuple[Config, ...], attempt: Callable[[Config], Result]) -> Result:

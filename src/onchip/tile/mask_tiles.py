@@ -10,8 +10,9 @@ from onchip.spec import operands as spec
 from onchip.spec.operands import Operands
 from onchip.spec.problem import Problem
 from onchip.tile import Value, codegen
+from onchip.tile.arguments import Wide
 from onchip.tile.captured import table
-from onchip.tile.launch import Options, Wide, launch
+from onchip.tile.launch import Options, launch
 from onchip.tile.schedule import Lists, Order, list_row, locate, order, tile_walk
 from onchip.tile.scoring import pairs_of
 from onchip.tile.sequences import Sequences, first_slot, sequences, slot_count, span_of, transposed

@@ -66,6 +66,7 @@ def _gather(
     residual: Value,
     d_lse: Value,
     delta: View,
+    counters: Value,
     zeroed: Value,
     FOLDED: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -74,6 +75,8 @@ def _gather(
     ZEROS: tl.constexpr,
 ) -> None:
     batch, head, block, start, length = query_tile(seqs, BLOCK)
+    if counters is not None:
+        tl.store(counters + 4 * tl.program_id(0) + tl.arange(0, 4), 0)
     if block * BLOCK < length:
         rows = block * BLOCK + tl.arange(0, BLOCK)
         present, dims = rows < length, tl.arange(0, PADDED_DIM)
@@ -95,7 +98,8 @@ def _gather(
         if residual is not None:
             tl.store(parts + RESIDUAL * BLOCK, tl.load(address(residual, batch, head, rows), ~empty, 0.0) * LOG2E)
         if zeroed is not None:
-            tl.store(zeroed + tile * ZEROS + tl.arange(0, ZEROS), 0.0)
+            for part in tl.static_range(0, ZEROS, 2048):
+                tl.store(zeroed + tile * ZEROS + part + tl.arange(0, 2048), 0.0)
 
 
 def row_stats(
@@ -105,9 +109,10 @@ def row_stats(
     d_out: torch.Tensor,
     d_lse: torch.Tensor | None,
     block: int,
+    counters: torch.Tensor | None = None,
     zeroed: torch.Tensor | None = None,
 ) -> tuple[RowStats, torch.Tensor]:
-    """The statistics and `Gradients.delta`. Also clears `zeroed`, which has one row for each tile."""
+    """The statistics and `Gradients.delta`. Also clears, for each tile, a row of 4 `counters` and one of `zeroed`."""
     slots, parts = slot_count(problem, problem.queries, block), 2 if saved.residual is None else 3
     stats = RowStats(saved.lse.new_empty(problem.heads * slots * parts, block), slots, tl.constexpr(parts))
     delta = (saved.lse.new_zeros if problem.packed else saved.lse.new_empty)(problem.stats_shape)
@@ -120,6 +125,6 @@ def row_stats(
         view(d_out),
         *map(stats_view, (saved.lse, saved.residual, d_lse, delta)),
     )
-    args += (zeroed, is_folded(problem), *map(tl.constexpr, sizes))
+    args += (counters, zeroed, is_folded(problem), *map(tl.constexpr, sizes))
     launch(_gather, problem.device, (slots * problem.heads, 1), args, Options(8 if block * width > 4096 else 4))
     return stats, delta

@@ -10,6 +10,8 @@ from onchip.tile import Value
 from onchip.tile.device import gpu
 from onchip.tile.sequences import Span, extent, first_slot, owner, slot_count
 
+_ONE_WAY = 1 << 30
+
 
 class Order(NamedTuple):
     """Tickets for the tiles along one side, queries or keys."""
@@ -20,8 +22,10 @@ class Order(NamedTuple):
     total: Value
     cu: Value
     used: Value
-    resident: Value  # tiles whose streamed operands fit L2 together
+    mixed: Value  # tiles in a group of heads
+    closing: Value  # the fewest tiles in the last group
     descending: Value
+    stretch: Value  # neighbouring tiles that walk the same way; 0 if heads walk one at a time
 
 
 class Lists(NamedTuple):
@@ -46,25 +50,22 @@ class Walk(NamedTuple):
 
 
 def order(problem: Problem, cu: Any, used: Any, block: int, heads: int, *, by_keys: bool = False) -> Order:
-    """`heads` work items for each tile. Under a causal band the longest come first."""
-    total, streamed = (problem.keys, problem.queries) if by_keys else (problem.queries, problem.keys)
-    head_bytes = streamed * (problem.dim + problem.value_dim) * problem.dtype.itemsize
-    if by_keys:  # q, d_out and a float32 dq for each query head that the item serves
-        head_bytes *= 2 * problem.heads // heads
-    else:
-        head_bytes //= problem.group
-    resident = gpu(problem.device).l2_bytes * 2 // 3 * -(-total // block) // max(head_bytes, 1)
-    if problem.band.right is None and problem.mask is None and not problem.deterministic:
-        resident = 0  # even work needs no balancing, and one head at a time shares the most
+    """`heads` work items for each tile. One head at a time shares the most in L2.
+
+    Uneven work ends with a group of heads that fills the GPU twice, so that no long tile starts late.
+    """
+    total = problem.keys if by_keys else problem.queries
+    even = problem.band[:2] == (None, None) and problem.mask is None
+    closing = 0 if even else 2 * gpu(problem.device).multiprocessors
     tickets = slot_count(problem, total, block) * heads
-    return Order(tickets, problem.batch, heads, total, cu, used, min(resident, tickets), int(not by_keys))
+    return Order(tickets, problem.batch, heads, total, cu, used, 0, closing, int(not by_keys), _ONE_WAY)
 
 
 @triton.jit
 def locate(order: Order, ticket: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A ticket's (batch, head, block). The block is -1 for a packed sequence's spare slots.
 
-    Heads go in groups small enough for L2; within a group, all heads' longest tiles come first.
+    Heads go in groups, and within a group all heads' longest tiles come first.
     """
     if order.cu is not None:
         batch = owner(order.cu, order.batch, order.total, ticket // order.heads, BLOCK)
@@ -79,12 +80,11 @@ def locate(order: Order, ticket: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.ten
     exists = (place >= 0) & (place < tiles * lanes)
     place = tl.where(exists, place, 0)
 
-    most = tl.maximum(order.resident // tiles, 1)
-    groups = (lanes + most - 1) // most
-    size = (lanes + groups - 1) // groups
-    first_lane = place // (size * tiles) * size
+    size = tl.maximum(order.mixed // tiles, 1)
+    before_last = tl.maximum(lanes - tl.maximum((order.closing + tiles - 1) // tiles, size), 0)
+    first_lane = tl.where(place < before_last * tiles, place // (size * tiles) * size, before_last)
+    width = tl.where(first_lane < before_last, tl.minimum(size, before_last - first_lane), lanes - before_last)
     within = place - first_lane * tiles
-    width = tl.minimum(size, lanes - first_lane)
     rank = within // width
     head = first_lane + within - rank * width
     block = tl.where(order.descending != 0, tiles - 1 - rank, rank)
@@ -141,6 +141,17 @@ def walk_of(
         row = list_row(lists, span.batch, head, block, BLOCK)
         count, entries = tl.load(row), row + 1
     return Walk(count, last, first_full, last_full, entries)
+
+
+@triton.jit
+def narrowed(walk: Walk, span: Span, first: tl.tensor, ROWS: tl.constexpr, STEP: tl.constexpr) -> tuple[Walk, Value]:
+    """The part of a tile's walk that its `ROWS` rows from `first` need, and how many steps come before that."""
+    own, before = walk, first * 0
+    if not walk.entries.dtype.is_ptr():
+        count, last, first_full, last_full, entries = tile_walk(span, first // ROWS, ROWS, STEP)
+        own = Walk(tl.where(first < span.q_len, count, 0), last, first_full, last_full, entries)
+        before = tl.where(own.count > 0, walk.last - last, 0)
+    return own, before
 
 
 @triton.jit

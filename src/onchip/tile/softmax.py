@@ -34,18 +34,24 @@ def advance(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The new running maximum, the factor by which earlier sums decay, and this tile's weights.
 
-    When folded, the maximum may lag by `SLACK` powers of two, so that the factor is mostly exactly 1.
+    When folded, the maximum may lag by `SLACK` powers of two, so that it seldom moves.
     """
     if scoring.folded:
         scale_log2 = scoring.scale * LOG2E
         highest = tl.max(scores, 1) * scale_log2
-        new_top = tl.where(highest > top + SLACK, highest, top) if SLACK > 0 else tl.maximum(top, highest)
+        new_top = tl.where(highest - top > SLACK, highest, top) if SLACK > 0 else tl.maximum(top, highest)
         base = _finite(new_top)
         decay = tl.exp2(top - base)
         weights = tl.exp2(scores * scale_log2 - base[:, None])
     else:
         new_top, decay, weights = advance_scaled(top, scores)
     return new_top, decay, weights
+
+
+@triton.jit
+def weigh(scoring: Scoring, top: tl.tensor, scores: tl.tensor) -> tl.tensor:
+    """The weights that a folded `advance` gives if no maximum moves. A row that would move has one over 2^SLACK."""
+    return tl.exp2(scores * (scoring.scale * LOG2E) - tl.where(top == float("-inf"), -1e30, top)[:, None])
 
 
 @triton.jit

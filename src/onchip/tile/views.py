@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from onchip.tile import Value
-from onchip.tile.launch import Wide, Wide8, Wide16
+from onchip.tile.arguments import Wide, Wide8, Wide16
 
 
 class View(NamedTuple):

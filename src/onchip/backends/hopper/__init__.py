@@ -3,8 +3,8 @@
 import torch
 
 from onchip.backends.hopper.backward import backward
-from onchip.backends.hopper.backward_movers import BLOCK
 from onchip.backends.hopper.forward import cached, forward
+from onchip.backends.hopper.routes import BLOCK
 from onchip.backends.hopper.tuning import Backward, Wide, backward_config, forward_config, wide_configs
 from onchip.spec.backend import Pass, Tiles
 from onchip.spec.problem import Problem

@@ -1,12 +1,15 @@
 """Launches the backward kernel, with the passes before and after it."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
 from onchip.backends.hopper import query_gradient
 from onchip.backends.hopper.backward_kernel import backward_kernel
-from onchip.backends.hopper.backward_movers import BLOCK, Turns
+from onchip.backends.hopper.backward_movers import Turns
 from onchip.backends.hopper.descriptors import addressable, plain_descriptor, rows_descriptor
+from onchip.backends.hopper.routes import BLOCK, key_order
 from onchip.backends.hopper.tuning import backward_config, wide_configs
 from onchip.backends.hopper.wide import wide_backward
 from onchip.backends.hopper.work import Queue
@@ -18,7 +21,6 @@ from onchip.tile.mask_tiles import classes_of, mask_tiles, tile_lists
 from onchip.tile.replay import replayed
 from onchip.tile.results import key_splits, new_key_gradients, sum_splits
 from onchip.tile.row_stats import row_stats
-from onchip.tile.schedule import order
 from onchip.tile.scoring import scoring
 from onchip.tile.sequences import sequences, slot_count
 from onchip.tile.views import view
@@ -45,25 +47,29 @@ def backward(
     block, step, width = BLOCK.value, config.step, config.width
 
     query_tiles = problem.heads * slot_count(problem, problem.queries, step)
-    sums = saved.lse.new_empty(query_tiles, step * width)
-    stats, delta = row_stats(problem, seqs, saved, d_out, d_lse, step, zeroed=sums)
-    counters = saved.lse.new_zeros(2 * query_tiles + 4 if problem.deterministic else 1, dtype=torch.int32)
+    sums = saved.lse.new_empty(query_tiles, 64 * sum(config.pieces))
+    counters = saved.lse.new_empty(query_tiles, 4, dtype=torch.int32)  # the queue's, and then the turns'
     turns = Turns()
-    if problem.deterministic:
-        turns = Turns(counters[4:], None if classes is None else classes_of(classes))
+    if problem.deterministic or not (problem.packed or problem.mask):  # else who comes first is not known for sure
+        turns = Turns(counters, None if classes is None else classes_of(classes), problem.deterministic)
+    zeroed = sums if turns.counts is None else None
+    stats, delta = row_stats(problem, seqs, saved, d_out, d_lse, step, counters, zeroed)
 
     splits = key_splits(problem, block, classes)
     d_k, d_v = new_key_gradients(problem, k, seqs, splits)
-    tiles = order(problem, seqs.cu_k, seqs.used_k, block, problem.kv_heads * splits, by_keys=True)
+    if d_k.dtype != k.dtype:
+        config = dataclasses.replace(config, staged_out=False)
+    tiles = key_order(problem, seqs, problem.kv_heads * splits)
     args = (
         *[
             rows_descriptor(x, rows, width, problem.packed)
             for x, rows in ((q, step), (k, block), (v, block), (d_out, step))
         ],
         plain_descriptor(stats.base.view(-1), (step,), 0),
-        plain_descriptor(sums.view(-1, 32), (2 * config.piece_width, 32), 128),
+        tuple([plain_descriptor(sums.view(-1, 32), (2 * piece, 32), 128) for piece in config.pieces]),
         view(d_k),
         view(d_v),
+        tuple([rows_descriptor(x, 64, width, problem.packed) for x in (d_k, d_v)]) if config.staged_out else None,
         stats,
         seqs,
         tiles,
@@ -75,5 +81,6 @@ def backward(
     )
     blocks = min(tiles.tickets, gpu(problem.device).multiprocessors)
     launch(backward_kernel, problem.device, (blocks, 1), args, Options(maxnreg=168))
+    del args, stats  # so that dq can take their memory
     d_k, d_v = sum_splits(problem, d_k, splits), sum_splits(problem, d_v, splits)
-    return Gradients(query_gradient.rounded(problem, q, sums, stats, seqs, config), d_k, d_v, delta)
+    return Gradients(query_gradient.rounded(problem, q, sums, turns.counts, seqs, config), d_k, d_v, delta)

@@ -12,21 +12,22 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
+    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
 from onchip.backends.hopper.backward_movers import (
-    BLOCK,
     Held,
     Outbox,
     Streamed,
     Turns,
     add_query_gradients,
     load,
-    route,
 )
 from onchip.backends.hopper.column_stats import column_stat, column_weights
+from onchip.backends.hopper.descriptors import tile_at
+from onchip.backends.hopper.instructions import reinterpret, tma_store
 from onchip.backends.hopper.query_gradient import to_register_order
 from onchip.backends.hopper.registers import (
     accumulator,
@@ -40,6 +41,7 @@ from onchip.backends.hopper.registers import (
     widen,
 )
 from onchip.backends.hopper.ring import acquire, new_barriers, new_ring, publish, receive, release
+from onchip.backends.hopper.routes import BLOCK, first_step, next_step, route_of
 from onchip.backends.hopper.streams import new_tiles
 from onchip.backends.hopper.work import Mailbox, Queue, collect, new_mailbox
 from onchip.tile import Value
@@ -47,7 +49,6 @@ from onchip.tile.row_stats import DELTA, RowStats
 from onchip.tile.schedule import Lists, Order, visit
 from onchip.tile.scoring import Scoring, chain, drop, hide, modify, pairs_of, restore, score_gradient
 from onchip.tile.sequences import Sequences, transposed
-from onchip.tile.views import View
 
 
 class Exchange(NamedTuple):
@@ -72,6 +73,22 @@ def _start_product(left: Value, right: Value) -> Value:
     )
 
 
+@gluon.constexpr_function
+def _trimmed(dim: int) -> bool:
+    return 64 < dim <= 96
+
+
+@gluon.jit
+def _start_dots(keys: Value, queries: Value, DIM: gl.constexpr) -> Value:
+    """Leaves out the last 32 of 128 columns if they are padding. A wait then counts two products."""
+    if _trimmed(DIM):
+        pending = _start_product(keys.slice(0, 64, 1), queries.slice(0, 64, 1).permute((1, 0)))
+        pending = warpgroup_mma(keys.slice(64, 32, 1), queries.slice(64, 32, 1).permute((1, 0)), pending, is_async=True)
+    else:
+        pending = _start_product(keys, queries.permute((1, 0)))
+    return pending
+
+
 @gluon.jit
 def _start_query_gradient(
     exchange: Exchange, k_tile: Value, use: Value, WARPGROUP: gl.constexpr, CONFIG: gl.constexpr
@@ -82,7 +99,7 @@ def _start_query_gradient(
         pending = _start_product(d_scores.slice(64 * WARPGROUP, 64, 1).permute((1, 0)), k_tile)
     else:
         pending = _start_product(
-            d_scores.permute((1, 0)), k_tile.slice(CONFIG.piece_width * WARPGROUP, CONFIG.piece_width, 1)
+            d_scores.permute((1, 0)), k_tile.slice(CONFIG.pieces[0] * WARPGROUP, CONFIG.pieces[WARPGROUP], 1)
         )
     return pending
 
@@ -96,9 +113,18 @@ def _send(outbox: Outbox, use: gl.tensor, d_q: gl.tensor) -> None:
 
 
 @gluon.jit
+def _store(target: Value, corner: Value, staging: Value, tile: gl.tensor) -> None:
+    tma.store_wait(0)
+    staging.store(tile.to(staging.dtype))
+    fence_async_shared()
+    tma_store(target, corner, staging)
+
+
+@gluon.jit
 def _compute(
-    d_k: View,
-    d_v: View,
+    d_k: Value,
+    d_v: Value,
+    staged: Value,
     shared: Shared,
     outbox: Outbox,
     seqs: Sequences,
@@ -112,19 +138,23 @@ def _compute(
     OPERAND: gl.constexpr = operand(CONFIG.width)
     mailbox, held, streamed, exchange = shared
     STATS: gl.constexpr = streamed.stats.shape[0] // CONFIG.stages
+    # dk and dv leave through the half of a held tile that this warpgroup alone reads last: of k, or else of v.
+    VIA_K: gl.constexpr = CONFIG.staged_out and CONFIG.width == 128
+    VIA_V: gl.constexpr = CONFIG.staged_out and CONFIG.width == 64
     letters, held_use, use = 0, 0, 0
     item = collect(mailbox, letters)
     while item.block >= 0:
-        span, walk, first_head, served = route(seqs, tiles, lists, item, STEP)
+        span, walk, route = route_of(seqs, tiles, lists, item, STEP)
         first = item.block * BLOCK + 64 * WARPGROUP
         k_sums = gl.full([64, CONFIG.width], 0.0, gl.float32, accumulator(CONFIG.width))
         v_sums = gl.full([64, CONFIG.width], 0.0, gl.float32, accumulator(CONFIG.width))
         if walk.count > 0:
-            held_stage = receive(held.ring, held_use)
-            step, head = 0, first_head
-            while step < walk.count:
+            v_stage, k_stage = receive(held.ring, held_use), receive(held.ring, held_use + 1)
+            step, head = first_step(walk, route)
+            first_use, end = use, use + walk.count * route.heads
+            while use != end:
                 # Adding a zero that the compiler cannot see keeps 24 matrix descriptors from being hoisted and spilled.
-                k_tile, v_tile = held.k.index(held_stage + (use >> 31)), held.v.index(held_stage + (use >> 31))
+                k_tile, v_tile = held.tiles.index(k_stage + (use >> 31)), held.tiles.index(v_stage + (use >> 31))
                 k_half, v_half = k_tile.slice(64 * WARPGROUP, 64), v_tile.slice(64 * WARPGROUP, 64)
                 block, edge = visit(walk, step)
                 rows, keys = block * STEP + column_numbers(STEP), first + row_numbers(STEP)
@@ -132,9 +162,9 @@ def _compute(
                 stage = receive(streamed.ring, use)
                 q_tile, d_out_tile = streamed.q.index(stage), streamed.d_out.index(stage)
 
-                pending_products = _start_product(k_half, q_tile.permute((1, 0)))
-                pending_d_weights = _start_product(v_half, d_out_tile.permute((1, 0)))
-                products = warpgroup_mma_wait(1, deps=[pending_products])
+                pending_products = _start_dots(k_half, q_tile, CONFIG.dim)
+                pending_d_weights = _start_dots(v_half, d_out_tile, CONFIG.value_dim)
+                products = warpgroup_mma_wait(2 if _trimmed(CONFIG.value_dim) else 1, deps=[pending_products])
                 scores, slope = modify(scoring, pairs, products)
                 if edge:
                     scores = hide(scoring, pairs, scores, band_bits(transposed(span), pairs.keys, block * STEP, STEP))
@@ -162,36 +192,50 @@ def _compute(
                     pending_v = warpgroup_mma(weights_operand, d_out_tile, v_sums, is_async=True)
                 pending_k = warpgroup_mma(d_scores_operand, q_tile, k_sums, is_async=True)
                 d_q = warpgroup_mma_wait(1 if CONFIG.early_dv else 2, deps=[pending_d_q])
-                if (step > 0) | (head > first_head):
+                if not VIA_V:
+                    release(held.ring, held_use, use + 1 == end)
+                if use != first_use:
                     _send(outbox, use - 1, d_q)
                 else:
                     fence_async_shared()
+                    if CONFIG.staged_out:  # the item before has left its stage by now
+                        tma.store_wait(0)
+                        release(held.ring, held_use - (1 if VIA_K else 2), held_use > 0)
                 mbarrier.arrive(exchange.barrier)
                 v_sums, k_sums, weights_operand, d_scores_operand = warpgroup_mma_wait(
                     0, deps=[pending_v, pending_k, weights_operand, d_scores_operand]
                 )
                 release(streamed.ring, use)
                 use += 1
-                wraps = head + 1 == first_head + served
-                step, head = step + wraps.to(gl.int32), gl.where(wraps, first_head, head + 1)
+                step, head = next_step(walk, route, step, head)
 
             mbarrier.wait(exchange.barrier, (use + 1) & 1)
-            pending_d_q = _start_query_gradient(exchange, held.k.index(held_stage), use, WARPGROUP, CONFIG)
+            pending_d_q = _start_query_gradient(exchange, held.tiles.index(k_stage), use, WARPGROUP, CONFIG)
             d_q = warpgroup_mma_wait(0, deps=[pending_d_q])
-            release(held.ring, held_use)
-            held_use += 1
+            if not VIA_K:
+                release(held.ring, held_use + 1)
+            if CONFIG.staged_out:
+                halves = reinterpret(held.tiles, [2 * CONFIG.kv_stages, 64, CONFIG.width])
+                spare = halves.index(2 * (k_stage if VIA_K else v_stage) + WARPGROUP)
+                corner = tile_at(seqs.cu_k, item.batch, span.k_start, span.k_len, item.head, first)
+                _store(staged[0], corner, spare, k_sums * scoring.scale)
+            held_use += 2
             _send(outbox, use - 1, d_q)
+            if CONFIG.staged_out:
+                _store(staged[1], corner, spare, restore(scoring, v_sums))
 
-        start, count = span.k_start + first, span.k_len - first
-        store_tile(d_k, item.batch, item.head, start, count, CONFIG.dim, k_sums * scoring.scale)
-        store_tile(d_v, item.batch, item.head, start, count, CONFIG.value_dim, restore(scoring, v_sums))
+        if not CONFIG.staged_out or walk.count == 0:
+            start, count = span.k_start + first, span.k_len - first
+            store_tile(d_k, item.batch, item.head, start, count, CONFIG.dim, k_sums * scoring.scale)
+            store_tile(d_v, item.batch, item.head, start, count, CONFIG.value_dim, restore(scoring, v_sums))
         letters += 1
         item = collect(mailbox, letters)
+    tma.store_wait(0)
 
 
 @gluon.jit
-def _new_outbox(CONFIG: gl.constexpr) -> Outbox:
-    tile = gl.allocate_shared_memory(gl.float32, [2 * CONFIG.piece_width, 32], gl.NVMMASharedLayout(128, 32, 2))
+def _new_outbox(WIDTH: gl.constexpr) -> Outbox:
+    tile = gl.allocate_shared_memory(gl.float32, [2 * WIDTH, 32], gl.NVMMASharedLayout(128, 32, 2))
     return Outbox(new_ring(1, 1), tile)
 
 
@@ -203,8 +247,9 @@ def backward_kernel(
     d_out: Value,
     row_stats: Value,
     d_q: Value,
-    d_k: View,
-    d_v: View,
+    d_k: Value,
+    d_v: Value,
+    staged: Value,
     stats: RowStats,
     seqs: Sequences,
     tiles: Order,
@@ -216,11 +261,7 @@ def backward_kernel(
 ) -> None:
     STEP: gl.constexpr = CONFIG.step
     mailbox = new_mailbox(4)
-    held = Held(
-        new_ring(CONFIG.kv_stages, 2),
-        new_tiles(k, CONFIG.kv_stages, BLOCK, CONFIG.width),
-        new_tiles(v, CONFIG.kv_stages, BLOCK, CONFIG.width),
-    )
+    held = Held(new_ring(CONFIG.kv_stages, 2), new_tiles(k, CONFIG.kv_stages, BLOCK, CONFIG.width))
     streamed = Streamed(
         new_ring(CONFIG.stages, 2),
         new_tiles(q, CONFIG.stages, STEP, CONFIG.width),
@@ -228,14 +269,14 @@ def backward_kernel(
         gl.allocate_shared_memory(gl.float32, [CONFIG.stages * stats.parts, STEP], row_stats.layout),
     )
     shared = Shared(mailbox, held, streamed, Exchange(new_barriers(1, 2).index(0), new_tiles(q, 2, BLOCK, STEP)))
-    first, second = _new_outbox(CONFIG), _new_outbox(CONFIG)
+    first, second = _new_outbox(CONFIG.pieces[0]), _new_outbox(CONFIG.pieces[1])
     gl.warp_specialize(
         [
-            (_compute, (d_k, d_v, shared, first, seqs, tiles, lists, scoring, 0, CONFIG)),
-            (_compute, (d_k, d_v, shared, second, seqs, tiles, lists, scoring, 1, CONFIG)),
+            (_compute, (d_k, d_v, staged, shared, first, seqs, tiles, lists, scoring, 0, CONFIG)),
+            (_compute, (d_k, d_v, staged, shared, second, seqs, tiles, lists, scoring, 1, CONFIG)),
             (load, ((q, k, v, d_out, row_stats), mailbox, held, streamed, stats, seqs, tiles, queue, lists, CONFIG)),
-            (add_query_gradients, (d_q, mailbox, first, stats, seqs, tiles, lists, turns, 0, STEP)),
-            (add_query_gradients, (d_q, mailbox, second, stats, seqs, tiles, lists, turns, 1, STEP)),
+            (add_query_gradients, (d_q[0], mailbox, first, stats, seqs, tiles, lists, turns, 0, CONFIG)),
+            (add_query_gradients, (d_q[1], mailbox, second, stats, seqs, tiles, lists, turns, 1, CONFIG)),
         ],
         [4, 1, 1, 1],
         [240, 24, 24, 24],

@@ -13,7 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from onchip.tile import Value
-from onchip.tile.launch import ELEMENT_TYPES, Descriptor
+from onchip.tile.arguments import ELEMENT_TYPES, Descriptor
 
 _ROWS = gl.constexpr(1 << 30)
 MAX_ORIGIN = (1 << 31) - (1 << 16)

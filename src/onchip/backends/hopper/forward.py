@@ -11,11 +11,12 @@ from onchip.backends.hopper.tuning import Forward, forward_config
 from onchip.backends.hopper.work import Queue
 from onchip.spec.operands import Cache, Operands, Outputs
 from onchip.spec.problem import Problem
+from onchip.tile.arguments import Descriptor
 from onchip.tile.cache.append import append
 from onchip.tile.cache.attend import attend
 from onchip.tile.cache.pages import pages_of
 from onchip.tile.device import gpu
-from onchip.tile.launch import Descriptor, Options, launch
+from onchip.tile.launch import Options, launch
 from onchip.tile.mask_tiles import mask_tiles, tile_lists
 from onchip.tile.replay import replayed
 from onchip.tile.results import new_outputs

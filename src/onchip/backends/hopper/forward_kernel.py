@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from onchip.backends.hopper.descriptors import tile_at
 from onchip.backends.hopper.forward_loader import Cached, Shared, load, route
-from onchip.backends.hopper.instructions import await_turn, pass_turn, tma_store
+from onchip.backends.hopper.instructions import any_over, await_turn, pass_turn, tma_store
 from onchip.backends.hopper.registers import (
     accumulator,
     band_bits,
@@ -25,7 +25,7 @@ from onchip.backends.hopper.ring import new_ring, receive, release
 from onchip.backends.hopper.streams import Stream, new_tiles, start_scores
 from onchip.backends.hopper.work import Queue, collect, new_mailbox
 from onchip.tile import Value, softmax
-from onchip.tile.schedule import Lists, Order, Walk, visit
+from onchip.tile.schedule import Lists, Order, Walk, narrowed, visit
 from onchip.tile.scoring import Scoring, drop, hide, modify, pairs_of, restore
 from onchip.tile.sequences import Sequences, Span
 from onchip.tile.views import address
@@ -45,29 +45,37 @@ def _lane_sums(weights: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _weigh(
-    scoring: Scoring,
-    span: Span,
-    head: Value,
-    rows: Value,
-    block: Value,
-    edge: Value,
-    top: Value,
-    products: Value,
-    SLACK: gl.constexpr,
-) -> Value:
+def _scores(scoring: Scoring, span: Span, walk: Walk, step: Value, head: Value, rows: Value, products: Value) -> Value:
     STEP: gl.constexpr = products.shape[1]
+    block, edge = visit(walk, step)
     pairs = pairs_of(span, head, rows[:, None], (block * STEP + column_numbers(STEP))[None, :])
     scores, _slope = modify(scoring, pairs, products)
     if edge:
         scores = hide(scoring, pairs, scores, band_bits(span, pairs.rows, block * STEP, STEP))
-    top, decay, weights = softmax.advance(scoring, top, scores, SLACK)
-    return top, decay, _lane_sums(weights), drop(scoring, pairs, weights)
+    return pairs, scores
+
+
+@gluon.jit
+def _take_turn(WARPGROUP: gl.constexpr, CONFIG: gl.constexpr) -> None:
+    if CONFIG.turns:
+        await_turn(WARPGROUP)
+        pass_turn((WARPGROUP + 1) % CONFIG.warpgroups)
+
+
+@gluon.jit
+def _skip(shared: Shared, first: Value, end: Value, WARPGROUP: gl.constexpr, CONFIG: gl.constexpr) -> None:
+    """Lets the blocks go by that only other warpgroups see."""
+    for use in range(first, end):
+        _take_turn(WARPGROUP, CONFIG)
+        receive(shared.k.ring, use)
+        release(shared.k.ring, use)
+        receive(shared.v.ring, use)
+        release(shared.v.ring, use)
 
 
 @gluon.jit
 def _attend(
-    q_number: Value,
+    q: Value,
     shared: Shared,
     scoring: Scoring,
     span: Span,
@@ -80,52 +88,73 @@ def _attend(
     WARPGROUP: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """Each step's softmax runs while the tensor cores multiply the step before's weights by its values."""
+    """Each step's softmax runs while the tensor cores multiply the step before's weights by its values.
+
+    With a folded scale, the inner loop bets that no row's maximum moves, and does not look for it. A step
+    that loses shows it by the size of its weights, and the outer loop takes that step again.
+    """
     OPERAND: gl.constexpr = operand(CONFIG.value_width)
     DTYPE: gl.constexpr = shared.q.tiles.dtype
-    block, edge = visit(walk, 0)
-    first_products = start_scores(shared.q.tiles, q_number, shared.k.tiles, receive(shared.k.ring, use), CONFIG.width)
-    products = warpgroup_mma_wait(0, deps=[first_products])
-    release(shared.k.ring, use)
-    top, decay, totals, weights = _weigh(scoring, span, head, rows, block, edge, top, products, CONFIG.slack)
-    words = pack(weights, DTYPE)
-
-    for step in range(1, walk.count):
-        rounded = unpack(words, DTYPE, OPERAND)
-        block, edge = visit(walk, step)
+    SLACK: gl.constexpr = 24 if gl.bfloat16 == DTYPE else 15
+    totals = _lane_sums(gl.full([64, CONFIG.step], 0.0, gl.float32, accumulator(CONFIG.step)))
+    step = use * 0
+    _take_turn(WARPGROUP, CONFIG)
+    while step < walk.count:
         k_stage = receive(shared.k.ring, use + step)
-        if CONFIG.turns:
-            await_turn(WARPGROUP)
-        pending_products = start_scores(shared.q.tiles, q_number, shared.k.tiles, k_stage, CONFIG.width)
-        if CONFIG.slack == 0:
-            sums = scale_rows(sums, decay)
-        v_tile = shared.v.tiles.index(receive(shared.v.ring, use + step - 1))
-        pending_sums = warpgroup_mma(rounded, v_tile, sums, is_async=True)
-        if CONFIG.turns:
-            pass_turn((WARPGROUP + 1) % CONFIG.warpgroups)
-
-        products = warpgroup_mma_wait(1, deps=[pending_products])
+        pending_products = start_scores(shared.q.tiles, q, shared.k.tiles, k_stage, CONFIG.width)
+        products = warpgroup_mma_wait(0, deps=[pending_products])
         release(shared.k.ring, use + step)
-        top, decay, added, weights = _weigh(scoring, span, head, rows, block, edge, top, products, CONFIG.slack)
-        totals = scale_rows(totals, decay) + added
-        if not CONFIG.turns:  # without a branch here, ptxas moves the wait below to before the softmax
-            receive(shared.v.ring, use + step - 1)
-        sums, rounded = warpgroup_mma_wait(0, deps=[pending_sums, rounded])
-        release(shared.v.ring, use + step - 1)
-        words = pack(weights, DTYPE)
-        if CONFIG.slack > 0:
-            sums = scale_rows_if_needed(sums, decay)
+        pairs, scores = _scores(scoring, span, walk, step, head, rows, products)
+        top, decay, weights = softmax.advance(scoring, top, scores, SLACK)
+        totals = scale_rows(totals, decay) + _lane_sums(weights)
+        words = pack(drop(scoring, pairs, weights), DTYPE)
+        if step > 0:
+            sums = scale_rows(sums, decay)
 
-    if CONFIG.slack == 0:
-        sums = scale_rows(sums, decay)
-    rounded = unpack(words, DTYPE, OPERAND)
-    last = use + walk.count - 1
-    v_tile = shared.v.tiles.index(receive(shared.v.ring, last))
-    pending_sums = warpgroup_mma(rounded, v_tile, sums, is_async=True)
-    total = gl.convert_layout(gl.sum(totals, 1), top.type.layout)
-    sums, rounded = warpgroup_mma_wait(0, deps=[pending_sums, rounded])
-    release(shared.v.ring, last)
-    return top, total, sums
+        step, lost = step + 1, step < 0
+        while (step < walk.count) & ~lost:
+            rounded = unpack(words, DTYPE, OPERAND)
+            k_stage = receive(shared.k.ring, use + step)
+            if CONFIG.turns:
+                await_turn(WARPGROUP)
+            pending_products = start_scores(shared.q.tiles, q, shared.k.tiles, k_stage, CONFIG.width)
+            v_tile = shared.v.tiles.index(receive(shared.v.ring, use + step - 1))
+            pending_sums = warpgroup_mma(rounded, v_tile, sums, is_async=True)
+            if CONFIG.turns:
+                pass_turn((WARPGROUP + 1) % CONFIG.warpgroups)
+
+            products = warpgroup_mma_wait(1, deps=[pending_products])
+            if not scoring.folded:
+                release(shared.k.ring, use + step)
+            pairs, scores = _scores(scoring, span, walk, step, head, rows, products)
+            if scoring.folded:
+                weights = softmax.weigh(scoring, top, scores)
+                added = _lane_sums(weights)
+                lost = any_over(added, 2.0 ** (SLACK - 1), WARPGROUP)
+                release(shared.k.ring, use + step, ~lost)
+                totals = gl.where(lost, totals, totals + added)
+            else:
+                top, decay, weights = softmax.advance(scoring, top, scores)
+                totals = scale_rows(totals, decay) + _lane_sums(weights)
+            weights = drop(scoring, pairs, weights)
+            if not scoring.folded:  # without a branch or a vote here, ptxas moves the wait below to before the softmax
+                receive(shared.v.ring, use + step - 1)
+            sums, rounded = warpgroup_mma_wait(0, deps=[pending_sums, rounded])
+            release(shared.v.ring, use + step - 1)
+            words = pack(weights, DTYPE)
+            if not scoring.folded:
+                sums = scale_rows_if_needed(sums, decay)
+            step += 1
+
+        if lost:
+            step -= 1
+        else:
+            rounded = unpack(words, DTYPE, OPERAND)
+            v_tile = shared.v.tiles.index(receive(shared.v.ring, use + step - 1))
+            pending_sums = warpgroup_mma(rounded, v_tile, sums, is_async=True)
+            sums, rounded = warpgroup_mma_wait(0, deps=[pending_sums, rounded])
+            release(shared.v.ring, use + step - 1)
+    return top, gl.convert_layout(gl.sum(totals, 1), top.type.layout), sums
 
 
 @gluon.jit
@@ -153,11 +182,15 @@ def _compute(
         total = gl.full([64], 0.0, gl.float32, rows.type.layout)
         sums = gl.full([64, CONFIG.value_width], 0.0, gl.float32, accumulator(CONFIG.value_width))
         if walk.count > 0:
-            q_number = receive(shared.q.ring, q_use) * CONFIG.warpgroups + WARPGROUP
-            top, total, sums = _attend(
-                q_number, shared, scoring, span, walk, item.head, rows, use, top, sums, WARPGROUP, CONFIG
-            )
+            q = receive(shared.q.ring, q_use) * CONFIG.warpgroups + WARPGROUP
+            own, before = narrowed(walk, span, first, 64, CONFIG.step)
+            _skip(shared, use, use + before, WARPGROUP, CONFIG)
+            if own.count > 0:
+                top, total, sums = _attend(
+                    q, shared, scoring, span, own, item.head, rows, use + before, top, sums, WARPGROUP, CONFIG
+                )
             release(shared.q.ring, q_use)
+            _skip(shared, use + before + own.count, use + walk.count, WARPGROUP, CONFIG)
             q_use, use = q_use + 1, use + walk.count
 
         factor, lse, lost = softmax.finish(softmax.natural(scoring, top), total, results.sinks, item.head)

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
-_FIRST_FREE_BARRIER = gl.constexpr(8)  # Triton numbers its own from 0
+_TURNS, _VOTES = gl.constexpr(8), gl.constexpr(12)  # named barriers. Triton numbers its own from 0
 
 
 @builtin
@@ -30,19 +30,31 @@ def reinterpret(buffer: Any, shape: Any, _semantic: Any = None) -> Any:
 
 
 @builtin
-def _run(text: Any, _semantic: Any = None) -> None:
-    text = getattr(text, "value", text) + " mov.b32 $0, 0;"
-    gl.inline_asm_elementwise(text, "=r", [], dtype=gl.int32, is_pure=False, pack=1, _semantic=_semantic)
+def _run(text: Any, _semantic: Any = None) -> Any:
+    text = "mov.b32 $0, 0; " + getattr(text, "value", text)
+    return gl.inline_asm_elementwise(text, "=r", [], dtype=gl.int32, is_pure=False, pack=1, _semantic=_semantic)
 
 
 @gluon.jit
 def await_turn(WARPGROUP: gl.constexpr) -> None:
-    _run(f"bar.sync {_FIRST_FREE_BARRIER + WARPGROUP}, 256;")
+    _run(f"bar.sync {_TURNS + WARPGROUP}, 256;")
 
 
 @gluon.jit
 def pass_turn(WARPGROUP: gl.constexpr) -> None:
-    _run(f"bar.arrive {_FIRST_FREE_BARRIER + WARPGROUP}, 256;")
+    _run(f"bar.arrive {_TURNS + WARPGROUP}, 256;")
+
+
+@gluon.jit
+def any_over(pair: gl.tensor, limit: gl.tensor, WARPGROUP: gl.constexpr) -> gl.tensor:
+    """One vote of the warpgroup on two values in each thread.
+
+    Inline PTX cannot take a tensor and give a scalar, so two statements share one scope.
+    """
+    COMPARE: gl.constexpr = "{ .reg .pred over; setp.gt.f32 over, $2, $4; setp.gt.or.f32 over, $3, $4, over;"
+    gl.inline_asm_elementwise(COMPARE, "=r,=r,f,f,f,f", [pair, limit], dtype=gl.int32, is_pure=False, pack=2)
+    VOTE: gl.constexpr = f"bar.red.or.pred over, {_VOTES + WARPGROUP}, 128, over; "
+    return _run(VOTE + "vote.sync.any.pred over, over, -1; selp.b32 $0, 1, 0, over; }") != 0
 
 
 @gluon.jit

@@ -70,5 +70,5 @@ def receive(ring: Ring, use: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def release(ring: Ring, use: gl.tensor) -> None:
-    mbarrier.arrive(ring.empty.index(stage_of(ring, use)))
+def release(ring: Ring, use: gl.tensor, done: Value = True) -> None:
+    mbarrier.arrive(ring.empty.index(stage_of(ring, use)), pred=done)

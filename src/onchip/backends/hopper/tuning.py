@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from onchip.spec.problem import Problem
 from onchip.tile.views import cdiv, padded
 
-_LONG = 2048  # with fewer queries, tiles of 192 overhang the end and the diagonal by too much
+# With fewer queries, tiles of 192 overhang the end by too much. A diagonal doubles the number.
+_LONG = 1024
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,6 @@ class Forward:
     value_width: int
     value_dim: int
     turns: bool = False  # warpgroups take turns on the tensor cores
-    slack: float = 4.0  # see `softmax.advance`
 
     @property
     def block(self) -> int:
@@ -38,11 +38,13 @@ class Backward:
     dim: int
     value_dim: int
     early_dv: bool = False  # dv starts before the score gradient, which then takes the rounded weights
+    staged_out: bool = False  # dk and dv leave through shared memory and the TMA unit; needs a third `kv_stages`
 
     @property
-    def piece_width(self) -> int:
-        """Each warpgroup computes half of a step's dq, as 64 rows of this many columns."""
-        return self.step * self.width // 128
+    def pieces(self) -> tuple[int, int]:
+        """Each warpgroup computes a piece of a step's dq, as 64 rows of this many columns."""
+        half = self.step * self.width // 128
+        return half, 32 if 64 < self.dim <= 96 else half
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,8 @@ def _forward(dim: int, value_dim: int, plain_and_long: bool, rounded: bool) -> F
     if width > 128:
         return Forward(2, 128, 2, 1, False, *widths)
     if max(width, value_width) == 64 and plain_and_long:  # bound by the softmax, which a third warpgroup keeps busy
-        return Forward(3, 128, 3, 2, rounded, *widths, turns=True, slack=0.0)
-    return Forward(2, 128, 2, 2, rounded, *widths)
+        return Forward(3, 128, 3, 2, rounded, *widths, turns=True)
+    return Forward(2, 128, 3 if max(width, value_width) == 64 else 2, 2, rounded, *widths)
 
 
 @functools.cache
@@ -91,8 +93,8 @@ def _wide(dim: int, value_dim: int, plain: bool) -> tuple[Wide, ...]:
 @functools.cache
 def _backward(dim: int, value_dim: int, plain: bool) -> Backward:
     if max(dim, value_dim) > 64:
-        return Backward(64, 3 if plain else 2, 1, 128, dim, value_dim)
-    return Backward(128 if plain else 64, 2, 2, 64, dim, value_dim, early_dv=plain)
+        return Backward(64, 2, 3 if plain else 2, 128, dim, value_dim, staged_out=plain)
+    return Backward(128 if plain else 64, 2, 4, 64, dim, value_dim, early_dv=plain, staged_out=plain)
 
 
 def _is_plain(problem: Problem) -> bool:
@@ -102,7 +104,8 @@ def _is_plain(problem: Problem) -> bool:
 
 def forward_config(problem: Problem, cached: bool = False) -> Forward:
     """A cache gets one tile whatever the lengths, so that batch invariance holds and nothing recompiles."""
-    long = cached or problem.queries >= _LONG * (problem.batch if problem.packed else 1)
+    fewest = _LONG * (1 if problem.band[:2] == (None, None) else 2) * (problem.batch if problem.packed else 1)
+    long = cached or problem.queries >= fewest
     return _forward(problem.dim, problem.value_dim, long and _is_plain(problem), not problem.float32_results)
 
 

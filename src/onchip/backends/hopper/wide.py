@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from onchip.backends.hopper.backward_movers import BLOCK
 from onchip.backends.hopper.descriptors import addressable, plain_descriptor, rows_descriptor
+from onchip.backends.hopper.routes import BLOCK
 from onchip.backends.hopper.tuning import Wide
 from onchip.backends.hopper.wide_kernel import wide_kernel
 from onchip.backends.hopper.work import Queue

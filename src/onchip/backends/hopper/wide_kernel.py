@@ -9,7 +9,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from onchip.backends.hopper.backward_movers import BLOCK
 from onchip.backends.hopper.column_stats import column_stat, column_weights
 from onchip.backends.hopper.registers import (
     accumulator,
@@ -23,6 +22,7 @@ from onchip.backends.hopper.registers import (
     widen,
 )
 from onchip.backends.hopper.ring import new_ring, receive, release
+from onchip.backends.hopper.routes import BLOCK, first_step, next_step
 from onchip.backends.hopper.streams import Stream, new_tiles, start_scores
 from onchip.backends.hopper.wide_loader import Shared, load, wide_route
 from onchip.backends.hopper.work import Item, Queue, collect, new_mailbox
@@ -89,7 +89,7 @@ def _compute(
     letters, held_use, use = 0, 0, 0
     item = collect(mailbox, letters)
     while item.block >= 0:
-        span, own, walk, first_head, served = wide_route(seqs, tiles, lists, item, CONFIG)
+        span, own, walk, route = wide_route(seqs, tiles, lists, item, CONFIG)
         first = item.block * BLOCK + 64 * WARPGROUP
         mine = (first + row_numbers(STEP))[:, None]
         if not CONFIG.by_keys:
@@ -102,8 +102,9 @@ def _compute(
             v_sums = _new_sums(CONFIG.value_width, VALUE_PART)
         if walk.count > 0:
             receive(held.ring, held_use)
-            step, head = 0, first_head
-            while step < walk.count:
+            step, head = first_step(walk, route)
+            end = use + walk.count * route.heads
+            while use != end:
                 half = WARPGROUP + (use >> 31)  # a zero that the compiler cannot see, or it hoists and spills
                 block, edge = visit(walk, step)
                 others = (block * STEP + column_numbers(STEP))[None, :]
@@ -149,8 +150,7 @@ def _compute(
                     release(values.ring, use)
                 release(streamed.ring, use)
                 use += 1
-                wraps = head + 1 == first_head + served
-                step, head = step + wraps.to(gl.int32), gl.where(wraps, first_head, head + 1)
+                step, head = next_step(walk, route, step, head)
             release(held.ring, held_use)
             held_use += 1
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from onchip.backends.hopper.backward_movers import BLOCK, route
 from onchip.backends.hopper.column_stats import load_stats
 from onchip.backends.hopper.descriptors import tile_at
 from onchip.backends.hopper.ring import acquire_for_tma
+from onchip.backends.hopper.routes import BLOCK, Route, first_step, next_step, route_of
 from onchip.backends.hopper.streams import Stream, load_tile
 from onchip.backends.hopper.work import Item, Mailbox, Queue, before_first, draw, post
 from onchip.tile import Value
@@ -31,16 +31,17 @@ class Shared(NamedTuple):
 @gluon.jit
 def wide_route(
     seqs: Sequences, tiles: Order, lists: Lists, item: Item, CONFIG: gl.constexpr
-) -> tuple[Span, Span, Walk, Value, Value]:
-    """As `route`, after the span a second one, whose queries are the side that is held."""
+) -> tuple[Span, Span, Walk, Route]:
+    """As `route_of`, after the span a second one, whose queries are the side that is held."""
     if CONFIG.by_keys:
-        span, walk, first_head, served = route(seqs, tiles, lists, item, CONFIG.step)
+        span, walk, route = route_of(seqs, tiles, lists, item, CONFIG.step)
         own = transposed(span)
     else:
         span = span_of(seqs, item.batch)
         walk = walk_of(span, lists, item.head, item.block, BLOCK, CONFIG.step, False)
-        own, first_head, served = span, item.head, item.head * 0 + 1
-    return span, own, walk, first_head, served
+        one = item.head * 0 + 1
+        own, route = span, Route(item.head, one, one)
+    return span, own, walk, route
 
 
 @gluon.jit
@@ -75,23 +76,24 @@ def load(
     while item.block >= 0:
         post(shared.mailbox, letters, item)
         letters += 1
-        _span, own, walk, first_head, served = wide_route(seqs, tiles, lists, item, CONFIG)
-        kv_head = first_head // seqs.group
-        for step in range(walk.count):
+        _span, own, walk, route = wide_route(seqs, tiles, lists, item, CONFIG)
+        kv_head = route.first_head // seqs.group
+        step, head = first_step(walk, route)
+        for at in range(walk.count * route.heads):
             block, _edge = visit(walk, step)
-            for head in range(first_head, first_head + served):
-                streamed_head = head if CONFIG.by_keys else kv_head
-                corner = tile_at(seqs.cu_q, item.batch, own.k_start, own.k_len, streamed_head, block * STEP)
-                stage, barrier = acquire_for_tma(shared.streamed.ring, use, STEP * CONFIG.width * 2 + STATS_BYTES)
-                load_tile(main, corner, barrier, shared.streamed.tiles, stage, CONFIG.width)
-                if CONFIG.by_keys:
-                    load_stats(row_stats, stats, seqs, item.batch, head, block, barrier, shared.stats, stage)
-                stage, barrier = acquire_for_tma(shared.streamed_values.ring, use, STEP * CONFIG.value_width * 2)
-                load_tile(values, corner, barrier, shared.streamed_values.tiles, stage, CONFIG.value_width)
-                use += 1
-                if (step == 0) & (head == first_head):  # last, as this stage is the last to come free
-                    held_head = kv_head if CONFIG.by_keys else head
-                    _load_held(sources, shared, held_use, seqs.cu_q, own, held_head, item.block, CONFIG)
-                    held_use += 1
+            streamed_head = head if CONFIG.by_keys else kv_head
+            corner = tile_at(seqs.cu_q, item.batch, own.k_start, own.k_len, streamed_head, block * STEP)
+            stage, barrier = acquire_for_tma(shared.streamed.ring, use, STEP * CONFIG.width * 2 + STATS_BYTES)
+            load_tile(main, corner, barrier, shared.streamed.tiles, stage, CONFIG.width)
+            if CONFIG.by_keys:
+                load_stats(row_stats, stats, seqs, item.batch, head, block, barrier, shared.stats, stage)
+            stage, barrier = acquire_for_tma(shared.streamed_values.ring, use, STEP * CONFIG.value_width * 2)
+            load_tile(values, corner, barrier, shared.streamed_values.tiles, stage, CONFIG.value_width)
+            use += 1
+            if at == 0:  # last, as this stage is the last to come free
+                held_head = kv_head if CONFIG.by_keys else head
+                _load_held(sources, shared, held_use, seqs.cu_q, own, held_head, item.block, CONFIG)
+                held_use += 1
+            step, head = next_step(walk, route, step, head)
         ticket, item = draw(queue, tiles, ticket, BLOCK)
     post(shared.mailbox, letters, item)

@@ -9,7 +9,7 @@ import triton.language as tl
 from onchip.spec.operands import Cache
 from onchip.spec.problem import Problem
 from onchip.tile import Value
-from onchip.tile.launch import ONE, Wide
+from onchip.tile.arguments import ONE, Wide
 from onchip.tile.sequences import Sequences, Span, extent, resolve
 from onchip.tile.views import stride
 
