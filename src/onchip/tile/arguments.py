@@ -31,7 +31,7 @@ class Int8x(int):
 
 
 class Descriptor:
-    """A tensor as the TMA unit sees it. Holds what Triton's launcher reads, without its checks."""
+    """A tensor as the TMA unit sees it. Has what Triton's launcher reads, which finds none inside a record."""
 
     __slots__ = ("base", "shape", "signature", "strides")
     padding = "zero"

@@ -26,12 +26,12 @@ def _describe(args: Any, tensors: list[Tensor], key: list[Any]) -> list[Tensor]:
     for arg in args:
         if arg is None:
             key.append(None)
-        elif isinstance(arg, tuple | list):
-            key.append(len(arg))
-            _describe(arg, tensors, key)
         elif isinstance(arg, Tensor):
             tensors.append(arg)
             key += (arg.shape, arg.stride(), arg.dtype)
+        elif arg != () and isinstance(arg, (tuple, list)):
+            key.append(len(arg))
+            _describe(arg, tensors, key)
         else:
             key.append(arg)
     return tensors

@@ -66,10 +66,10 @@ def backward(
             for x, rows in ((q, step), (k, block), (v, block), (d_out, step))
         ],
         plain_descriptor(stats.base.view(-1), (step,), 0),
-        tuple([plain_descriptor(sums.view(-1, 32), (2 * piece, 32), 128) for piece in config.pieces]),
+        *[plain_descriptor(sums.view(-1, 32), (2 * piece, 32), 128) for piece in config.pieces],
+        *[rows_descriptor(x, 64, width, problem.packed) if config.staged_out else None for x in (d_k, d_v)],
         view(d_k),
         view(d_v),
-        tuple([rows_descriptor(x, 64, width, problem.packed) for x in (d_k, d_v)]) if config.staged_out else None,
         stats,
         seqs,
         tiles,

@@ -124,7 +124,8 @@ def _store(target: Value, corner: Value, staging: Value, tile: gl.tensor) -> Non
 def _compute(
     d_k: Value,
     d_v: Value,
-    staged: Value,
+    k_target: Value,
+    v_target: Value,
     shared: Shared,
     outbox: Outbox,
     seqs: Sequences,
@@ -218,11 +219,11 @@ def _compute(
                 halves = reinterpret(held.tiles, [2 * CONFIG.kv_stages, 64, CONFIG.width])
                 spare = halves.index(2 * (k_stage if VIA_K else v_stage) + WARPGROUP)
                 corner = tile_at(seqs.cu_k, item.batch, span.k_start, span.k_len, item.head, first)
-                _store(staged[0], corner, spare, k_sums * scoring.scale)
+                _store(k_target, corner, spare, k_sums * scoring.scale)
             held_use += 2
             _send(outbox, use - 1, d_q)
             if CONFIG.staged_out:
-                _store(staged[1], corner, spare, restore(scoring, v_sums))
+                _store(v_target, corner, spare, restore(scoring, v_sums))
 
         if not CONFIG.staged_out or walk.count == 0:
             start, count = span.k_start + first, span.k_len - first
@@ -246,10 +247,12 @@ def backward_kernel(
     v: Value,
     d_out: Value,
     row_stats: Value,
-    d_q: Value,
+    first_d_q: Value,
+    second_d_q: Value,
+    k_target: Value,
+    v_target: Value,
     d_k: Value,
     d_v: Value,
-    staged: Value,
     stats: RowStats,
     seqs: Sequences,
     tiles: Order,
@@ -272,11 +275,11 @@ def backward_kernel(
     first, second = _new_outbox(CONFIG.pieces[0]), _new_outbox(CONFIG.pieces[1])
     gl.warp_specialize(
         [
-            (_compute, (d_k, d_v, staged, shared, first, seqs, tiles, lists, scoring, 0, CONFIG)),
-            (_compute, (d_k, d_v, staged, shared, second, seqs, tiles, lists, scoring, 1, CONFIG)),
+            (_compute, (d_k, d_v, k_target, v_target, shared, first, seqs, tiles, lists, scoring, 0, CONFIG)),
+            (_compute, (d_k, d_v, k_target, v_target, shared, second, seqs, tiles, lists, scoring, 1, CONFIG)),
             (load, ((q, k, v, d_out, row_stats), mailbox, held, streamed, stats, seqs, tiles, queue, lists, CONFIG)),
-            (add_query_gradients, (d_q[0], mailbox, first, stats, seqs, tiles, lists, turns, 0, CONFIG)),
-            (add_query_gradients, (d_q[1], mailbox, second, stats, seqs, tiles, lists, turns, 1, CONFIG)),
+            (add_query_gradients, (first_d_q, mailbox, first, stats, seqs, tiles, lists, turns, 0, CONFIG)),
+            (add_query_gradients, (second_d_q, mailbox, second, stats, seqs, tiles, lists, turns, 1, CONFIG)),
         ],
         [4, 1, 1, 1],
         [240, 24, 24, 24],
