@@ -8,7 +8,7 @@ def register() -> None:
     try:
         from transformers import AttentionInterface, AttentionMaskInterface
     except ImportError as error:
-        raise ImportError('this needs transformers 5.17 or newer: pip install "onchip[transformers]"') from error
+        raise ImportError("this needs transformers 5.17 or newer: pip install --upgrade transformers") from error
 
     from onchip.compat.transformers.attend import attend
     from onchip.compat.transformers.mask import describe
