@@ -19,7 +19,7 @@ from onchip.tile.launch import compile_only
 HALF, BRAIN, SINGLE, FP8 = torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn
 
 
-def train(backend, dtype, dim, value_dim=None, *, backward=True, every_option=False, length=256, **options):
+def train(backend, dtype, dim, value_dim=None, *, every_option=False, length=256, **options):
     q, k, v = (torch.empty(2, length, 4, width, dtype=dtype) for width in (dim, dim, value_dim or dim))
     if every_option:
         offsets, documents = torch.tensor([0, 100, 512], dtype=torch.int32), torch.zeros(512, dtype=torch.int32)
@@ -39,8 +39,7 @@ def train(backend, dtype, dim, value_dim=None, *, backward=True, every_option=Fa
         problem, operands = lower(q, k, v, causal=True, **options)
     assert backend.declines(problem, "backward") is None
     saved = backend.forward(problem, operands)
-    if backward:
-        backend.backward(problem, operands, saved, saved.out, None, (0,) if "bias" in options else ())
+    backend.backward(problem, operands, saved, saved.out, None, (0,) if "bias" in options else ())
 
 
 def serve(backend, dtype, dim, queries, *, stored=None, value_dim=None):

@@ -114,9 +114,8 @@ class Buffer:
             return cls(np.empty(numbers(shape), object), dtype)
         *outer, rows, columns = [1, *numbers(shape)]
         blank = np.nan if dtype.is_floating() else -7
-        data = np.full(
-            (*outer, columns, rows), blank, interpreter._get_np_dtype(dtype)
-        )  # so that a strip is contiguous
+        # Columns first, so that a strip of them is contiguous.
+        data = np.full((*outer, columns, rows), blank, interpreter._get_np_dtype(dtype))
         return cls(data.swapaxes(-1, -2)[0], dtype)
 
     def index(self, at):

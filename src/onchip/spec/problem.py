@@ -18,6 +18,10 @@ class Band(NamedTuple):
     right: int | None = None
     q_offset: int | None = None
 
+    @property
+    def keeps_all(self) -> bool:
+        return self.left is None and self.right is None
+
 
 class Problem(NamedTuple):
     """Sizes and options. `batch` counts sequences.

@@ -81,7 +81,7 @@ def types_of(args: tuple[Any, ...]) -> tuple[Any, ...]:
             key.append(types_of(arg))
         elif kind is Descriptor:
             key.append(arg.signature)
-        elif hasattr(kind, "data_ptr"):
+        elif issubclass(kind, torch.Tensor):
             key.append((arg.dtype, arg.data_ptr() % 16 == 0))
         else:
             key.append(arg)

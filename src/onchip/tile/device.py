@@ -13,28 +13,26 @@ class Gpu(NamedTuple):
     capability: int  # 90 for an H100; 0 where the maker is not NVIDIA
     multiprocessors: int
     smem_bytes: int  # the most that one block may use
-    l2_bytes: int
 
 
 # Stand-ins for compiling with no GPU present, and for the interpreter.
 ABSENT = {
-    0: Gpu(0, 4, 64 << 10, 1 << 20),
-    75: Gpu(75, 40, 64 << 10, 4 << 20),
-    80: Gpu(80, 108, 163 << 10, 40 << 20),
-    89: Gpu(89, 128, 99 << 10, 72 << 20),
-    90: Gpu(90, 132, 227 << 10, 50 << 20),
+    0: Gpu(0, 4, 64 << 10),
+    75: Gpu(75, 40, 64 << 10),
+    80: Gpu(80, 108, 163 << 10),
+    89: Gpu(89, 128, 99 << 10),
+    90: Gpu(90, 132, 227 << 10),
 }
 
 
 @functools.cache
 def _query(device: torch.device) -> Gpu:
-    properties = torch.get_device_module(device).get_device_properties(device)
-    l2_bytes = getattr(properties, "L2_cache_size", 4 << 20)
     if device.type == "cuda" and torch.version.hip is None:
+        properties = torch.get_device_module(device).get_device_properties(device)
         capability = 10 * properties.major + properties.minor
-        return Gpu(capability, properties.multi_processor_count, properties.shared_memory_per_block_optin, l2_bytes)
+        return Gpu(capability, properties.multi_processor_count, properties.shared_memory_per_block_optin)
     limits = driver.active.utils.get_device_properties(device.index or 0)
-    return Gpu(0, limits["multiprocessor_count"], limits["max_shared_mem"], l2_bytes)
+    return Gpu(0, limits["multiprocessor_count"], limits["max_shared_mem"])
 
 
 def gpu(device: torch.device) -> Gpu:

@@ -48,10 +48,9 @@ class Recording:
 
 def _allocation(like: Tensor) -> Callable[..., Tensor]:
     """Inductor's allocator skips the dispatcher, which costs more than the allocation does."""
-    empty = _empty_cuda if like.is_cuda and _empty_cuda else None
     shape, strides, dtype, device = tuple(like.shape), like.stride(), like.dtype, like.device
-    if empty:
-        return lambda stream, tensors: empty(shape, strides, dtype)
+    if like.is_cuda and _empty_cuda:
+        return lambda stream, tensors: _empty_cuda(shape, strides, dtype)
     return lambda stream, tensors: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 

@@ -28,9 +28,9 @@ class RowStats(NamedTuple):
 
 @triton.jit
 def tile_number(
-    stats: RowStats, seqs: Sequences, batch: Value, head: Value, block: Value, BLOCK: tl.constexpr
+    slots: Value, seqs: Sequences, batch: Value, head: Value, block: Value, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    return head * stats.slots + first_slot(seqs.cu_q, batch, seqs.queries, BLOCK) + block
+    return head * slots + first_slot(seqs.cu_q, batch, seqs.queries, BLOCK) + block
 
 
 @triton.jit
@@ -38,7 +38,7 @@ def load_stat(
     stats: RowStats, seqs: Sequences, span: Span, head: Value, rows: Value, PART: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
     """One statistic for each of `rows`. Rows past the last stored tile read 0, and must be masked."""
-    first = tile_number(stats, seqs, span.batch, head, 0, BLOCK).to(tl.int64) * (stats.parts * BLOCK)
+    first = tile_number(stats.slots, seqs, span.batch, head, 0, BLOCK).to(tl.int64) * (stats.parts * BLOCK)
     offsets = (rows // BLOCK * stats.parts + PART) * BLOCK + rows % BLOCK
     return tl.load(stats.base + first + offsets, rows < (span.q_len + BLOCK - 1) // BLOCK * BLOCK, 0.0)
 
@@ -91,7 +91,7 @@ def _gather(
         empty = logs == float("-inf")
         if FOLDED:
             logs *= LOG2E
-        tile = tile_number(stats, seqs, batch, head, block, BLOCK).to(tl.int64)
+        tile = tile_number(stats.slots, seqs, batch, head, block, BLOCK).to(tl.int64)
         parts = stats.base + tile * (stats.parts * BLOCK) + tl.arange(0, BLOCK)
         tl.store(parts + LSE * BLOCK, tl.where(empty, float("inf"), logs))
         tl.store(parts + DELTA * BLOCK, tl.where(empty, 0.0, sums))

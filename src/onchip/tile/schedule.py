@@ -55,7 +55,7 @@ def order(problem: Problem, cu: Any, used: Any, block: int, heads: int, *, by_ke
     Uneven work ends with a group of heads that fills the GPU twice, so that no long tile starts late.
     """
     total = problem.keys if by_keys else problem.queries
-    even = problem.band[:2] == (None, None) and problem.mask is None
+    even = problem.band.keeps_all and problem.mask is None
     closing = 0 if even else 2 * gpu(problem.device).multiprocessors
     tickets = slot_count(problem, total, block) * heads
     return Order(tickets, problem.batch, heads, total, cu, used, 0, closing, int(not by_keys), _ONE_WAY)

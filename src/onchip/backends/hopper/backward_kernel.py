@@ -73,15 +73,10 @@ def _start_product(left: Value, right: Value) -> Value:
     )
 
 
-@gluon.constexpr_function
-def _trimmed(dim: int) -> bool:
-    return 64 < dim <= 96
-
-
 @gluon.jit
-def _start_dots(keys: Value, queries: Value, DIM: gl.constexpr) -> Value:
+def _start_dots(keys: Value, queries: Value, TRIMMED: gl.constexpr) -> Value:
     """Leaves out the last 32 of 128 columns if they are padding. A wait then counts two products."""
-    if _trimmed(DIM):
+    if TRIMMED:
         pending = _start_product(keys.slice(0, 64, 1), queries.slice(0, 64, 1).permute((1, 0)))
         pending = warpgroup_mma(keys.slice(64, 32, 1), queries.slice(64, 32, 1).permute((1, 0)), pending, is_async=True)
     else:
@@ -163,9 +158,9 @@ def _compute(
                 stage = receive(streamed.ring, use)
                 q_tile, d_out_tile = streamed.q.index(stage), streamed.d_out.index(stage)
 
-                pending_products = _start_dots(k_half, q_tile, CONFIG.dim)
-                pending_d_weights = _start_dots(v_half, d_out_tile, CONFIG.value_dim)
-                products = warpgroup_mma_wait(2 if _trimmed(CONFIG.value_dim) else 1, deps=[pending_products])
+                pending_products = _start_dots(k_half, q_tile, CONFIG.trims_keys)
+                pending_d_weights = _start_dots(v_half, d_out_tile, CONFIG.trims_values)
+                products = warpgroup_mma_wait(2 if CONFIG.trims_values else 1, deps=[pending_products])
                 scores, slope = modify(scoring, pairs, products)
                 if edge:
                     scores = hide(scoring, pairs, scores, band_bits(transposed(span), pairs.keys, block * STEP, STEP))

@@ -132,7 +132,7 @@ def add_query_gradients(
         unannounced = -1
         for _at in range(walk.count * route.heads):
             block, _edge = visit(walk, step)
-            tile = tile_number(stats, seqs, item.batch, head, block, STEP)
+            tile = tile_number(stats.slots, seqs, item.batch, head, block, STEP)
             piece, turn = 2 * tile + WARPGROUP, 1
             if turns.counts is not None:
                 turn = _earlier_blocks(turns, seqs, span, route.first_head, block * STEP, item.block)

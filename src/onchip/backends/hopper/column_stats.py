@@ -24,7 +24,7 @@ def load_stats(
     stage: Value,
 ) -> None:
     STEP: gl.constexpr = columns.shape[1]
-    first = tile_number(stats, seqs, batch, head, block, STEP) * stats.parts
+    first = tile_number(stats.slots, seqs, batch, head, block, STEP) * stats.parts
     for part in gl.static_range(stats.parts):
         tma_load(source, [(first + part) * STEP], barrier, columns.index(stage * stats.parts + part))
 

@@ -40,7 +40,7 @@ def _launch(
     tiles = order(problem, seqs.cu_q, seqs.used_q, config.block, problem.heads)
     lists = tile_lists(problem, seqs, mask_tiles(problem, operands), config.block, config.step)
     blocks = min(tiles.tickets, gpu(problem.device).multiprocessors)
-    even = problem.band[:2] == (None, None) and not (problem.packed or problem.mask or cached.pages)
+    even = problem.band.keeps_all and not (problem.packed or problem.mask or cached.pages)
     queue = Queue(outputs.lse, 0) if even or blocks == tiles.tickets else Queue(outputs.lse.new_zeros(1), 1)
     q = rows_descriptor(addressable(operands.q), 64, config.width, problem.packed)
     out = rows_descriptor(outputs.out, 64, config.value_width, problem.packed) if config.staged_out else None

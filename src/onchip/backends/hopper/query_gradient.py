@@ -13,7 +13,7 @@ from onchip.spec.problem import Problem
 from onchip.tile import Value
 from onchip.tile.launch import Options, launch
 from onchip.tile.results import new_query_gradient
-from onchip.tile.row_stats import RowStats, query_tile, tile_number
+from onchip.tile.row_stats import query_tile, tile_number
 from onchip.tile.sequences import Sequences
 from onchip.tile.views import View, address, view
 
@@ -37,7 +37,7 @@ def _round(
 ) -> None:
     batch, head, block, start, length = query_tile(seqs, CONFIG.step)
     if block * CONFIG.step < length:
-        tile = tile_number(RowStats(None, slots, None), seqs, batch, head, block, CONFIG.step).to(tl.int64)
+        tile = tile_number(slots, seqs, batch, head, block, CONFIG.step).to(tl.int64)
         sums += tile * (64 * (CONFIG.pieces[0] + CONFIG.pieces[1]))
         for part in tl.static_range(2):
             piece = _in_rows(sums + part * 64 * CONFIG.pieces[0], CONFIG.pieces[part], scale, d_q.base.dtype.element_ty)

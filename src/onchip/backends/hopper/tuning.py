@@ -10,6 +10,11 @@ from onchip.tile.views import cdiv, padded
 _LONG = 1024
 
 
+def _trimmed(dim: int) -> bool:
+    """Whether the last 32 of 128 columns would be padding, which the products then leave out."""
+    return 64 < dim <= 96
+
+
 @dataclass(frozen=True)
 class Forward:
     warpgroups: int  # of 64 queries each
@@ -41,10 +46,18 @@ class Backward:
     staged_out: bool = False  # dk and dv leave through shared memory and the TMA unit; needs a third `kv_stages`
 
     @property
+    def trims_keys(self) -> bool:
+        return _trimmed(self.dim)
+
+    @property
+    def trims_values(self) -> bool:
+        return _trimmed(self.value_dim)
+
+    @property
     def pieces(self) -> tuple[int, int]:
         """Each warpgroup computes a piece of a step's dq, as 64 rows of this many columns."""
         half = self.step * self.width // 128
-        return half, 32 if 64 < self.dim <= 96 else half
+        return half, 32 if self.trims_keys else half
 
 
 @dataclass(frozen=True)
@@ -65,7 +78,7 @@ class Wide:
 
 @functools.cache
 def _forward(dim: int, value_dim: int, plain_and_long: bool, rounded: bool) -> Forward:
-    width, value_width = 96 if 64 < dim <= 96 else 64 * cdiv(dim, 64), padded(value_dim, 64)
+    width, value_width = 96 if _trimmed(dim) else 64 * cdiv(dim, 64), padded(value_dim, 64)
     widths = width, value_width, value_dim
     if width + value_width > 320 or value_width == 256:
         return Forward(2, 64, 2, 1, False, *widths)
@@ -104,7 +117,7 @@ def _is_plain(problem: Problem) -> bool:
 
 def forward_config(problem: Problem, cached: bool = False) -> Forward:
     """A cache gets one tile whatever the lengths, so that batch invariance holds and nothing recompiles."""
-    fewest = _LONG * (1 if problem.band[:2] == (None, None) else 2) * (problem.batch if problem.packed else 1)
+    fewest = _LONG * (1 if problem.band.keeps_all else 2) * (problem.batch if problem.packed else 1)
     long = cached or problem.queries >= fewest
     return _forward(problem.dim, problem.value_dim, long and _is_plain(problem), not problem.float32_results)
 
